@@ -5,6 +5,7 @@ import os
 
 import pytest
 from language.chats import GEMMA, TEMPLATES, chat, show, write_chat_folder
+from language.tokenizer_kinds import write_tokenizer
 
 import mslite_train as mt
 from mslite_train import limits
@@ -33,6 +34,7 @@ def encode(folder, template, samples, max_length=256):
         (b'{"prompt": "a", "completion": "b", "system": "c"}', 'has the key "system"'),
         (b'{"messages": [{"role": "gpt", "content": "a"}]}', "is not a sample.*'gpt'"),
         (b'{"messages": [{"role": "user", "content": "a", "weight": 0}]}', "is not a sample.*weight"),
+        (b'{"messages": [{"role": "user", "content": "a", "tool_calls": [{}]}]}', "is not a sample.*tool_calls"),
         (json.dumps(chat("a")).encode(), 'has no message with the role "assistant"'),
         (json.dumps(chat("a", "")).encode(), "has an empty answer"),
         (json.dumps({"text": "a" * 2**18}).encode(), "has more than the 256 KiB"),
@@ -81,6 +83,24 @@ def test_a_template_without_an_end_of_turn_gets_eos_and_the_date_of_the_file(tmp
     (tmp_path / "chats.jsonl").write_text(json.dumps(chat("Q", "A")))
     os.utime(tmp_path / "chats.jsonl", (1e9, 1e9))
     assert encode(tmp_path, template, tmp_path / "chats.jsonl") == ["2001Q;[A;{eos}]"]
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama2"])
+def test_a_prompt_has_the_same_tokens_in_training_as_alone(tmp_path, kind):
+    reference = write_tokenizer(tmp_path, kind)
+    prompt, completion = "It's 27 ", "degrees; they"
+    prompt_ids = reference.encode(prompt).ids
+    joint_ids = reference.encode(prompt + completion).ids
+    assert joint_ids[: len(prompt_ids)] != prompt_ids
+    ids, is_counted = Tokenizer(tmp_path).encode_samples([{"prompt": prompt, "completion": completion}]).sequence(0)
+    assert ids[~is_counted].tolist() == prompt_ids
+    assert reference.decode(ids.tolist()) == reference.decode(joint_ids)
+
+
+def test_null_keys_of_a_chat_api_are_left_out(tmp_path):
+    messages = [message | {"tool_calls": None, "refusal": None} for message in chat("Q", "A")["messages"]]
+    template = "{% for turn in messages %}{{ turn | length }}{{ turn.content }}{% endfor %}"
+    assert encode(tmp_path, template, [{"messages": messages}]) == ["2Q[2A{eos}]"]
 
 
 def test_an_answer_is_never_cut_off(tmp_path):

@@ -5,6 +5,7 @@ An `InputError` from here is a clause, which follows the location of its sample.
 
 from __future__ import annotations
 
+import contextlib
 import datetime
 import functools
 import os
@@ -26,6 +27,7 @@ from mslite_train.limits import MAX_TEXT_SAMPLE_BYTES
 # This noncharacter is put inside a special token that a message merely quotes. The tokenizer then finds no special
 # token there, and its normalizer removes the mark before the text is split into ordinary tokens.
 _QUOTE_MARK = "\ufdd0"
+_PROBE_QUESTION = "How many?"
 _PROBE_ANSWER = "Seven"
 
 
@@ -44,7 +46,7 @@ class Encoder:
         self._tokenizer = _load_tokenizer(folder / "tokenizer.json")
         probe = self._tokenizer.encode(_PROBE_ANSWER)
         self._start_ids: list[int] = probe.ids[: probe.sequence_ids.index(0)] if 0 in probe.sequence_ids else []
-        # The tokenizer's own post-processor would add a BOS to every chat, and trim the tokens' offsets.
+        # The tokenizer's own post-processor would add a BOS to every chat.
         self._tokenizer.post_processor = tokenizers.processors.Sequence([])
         named_tokens = self._config.special_tokens.values()
         added_tokens = {token.content for token in self._tokenizer.get_added_tokens_decoder().values()}
@@ -87,6 +89,14 @@ class Encoder:
         end_of_turn = [] if self._end_of_turn is None else [self._end_of_turn]
         return list(dict.fromkeys(end_of_turn + self._eos_ids))
 
+    def prompts_have_bos(self) -> bool:
+        """Whether every prompt begins with what the tokenizer puts before a text. A chat template may leave it out."""
+        question = Message("user", _PROBE_QUESTION)
+        prompts = [self.encode_prompt(Sample(prompt=_PROBE_QUESTION))]
+        with contextlib.suppress(InputError):  # Some templates refuse a system message.
+            prompts.append(self.encode_prompt(Sample(messages=[Message("system", _PROBE_QUESTION), question])))
+        return all(_starts_with(ids, self._start_ids) for ids in prompts)
+
     def _encode_text(self, text: str) -> Iterator[TokenSequence]:
         """Yield the text in pieces that fit. Each begins with the last token before it, so that all are predicted."""
         _check_has_no_quote_mark(text)
@@ -113,7 +123,7 @@ class Encoder:
                 continue
             sequence = self._encode_last_answer(messages[: position + 1])
             shared = len(earlier.ids)
-            if sequence.ids[:shared] == earlier.ids and not any(sequence.is_counted[:shared]):
+            if _starts_with(sequence.ids, earlier.ids) and not any(sequence.is_counted[:shared]):
                 sequence.is_counted[:shared] = earlier.is_counted
             else:
                 yield earlier
@@ -149,22 +159,33 @@ class Encoder:
         return InputError(f"{fault}, since {option} is {self._settings.max_length}. Raise that, or shorten the text")
 
     def _tokenize(self, text: str) -> list[int]:
-        return list(self._encoding_of(text).ids)
-
-    def _tokenize_in_two(self, text: str, prompt_length: int) -> tuple[list[int], list[int]]:
-        """Return the tokens of the text's first characters, and those of the rest, with any token that spans both."""
-        encoding = self._encoding_of(text)
-        count = sum(end <= prompt_length for _, end in encoding.offsets)
-        return encoding.ids[:count], encoding.ids[count:]
-
-    def _encoding_of(self, text: str) -> tokenizers.Encoding:
         if len(text) > 2 * MAX_TEXT_SAMPLE_BYTES:
             raise InputError(f"has become {len(text)} characters in the model's chat template, which is too many")
-        return self._tokenizer.encode(text)
+        return list(self._tokenizer.encode(text).ids)
+
+    def _tokenize_in_two(self, text: str, prompt_length: int) -> tuple[list[int], list[int]]:
+        """Return the tokens that the text's first characters have as a prompt, and tokens for the rest.
+
+        In the whole text, the end of the prompt may get other tokens, as when its last space joins the answer's first
+        word. A model that learned those would not recognize its prompt. So the answer is then tokenized apart.
+        """
+        prompt_ids = self._tokenize(text[:prompt_length])
+        ids = self._tokenize(text)
+        if _starts_with(ids, prompt_ids):
+            return prompt_ids, ids[len(prompt_ids) :]
+        decode = functools.partial(self._tokenizer.decode, skip_special_tokens=False)
+        for lead_in in (
+            "",
+            "\n",
+        ):  # Some tokenizers put a space before a text. That one goes with the newline.
+            answer_ids = self._tokenize(lead_in + text[prompt_length:])[len(self._tokenize(lead_in)) :]
+            if decode(prompt_ids + answer_ids) == decode(ids):
+                return prompt_ids, answer_ids
+        raise InputError("has an answer whose first characters this tokenizer cannot part from the prompt's last ones")
 
     def _with_start(self, ids: list[int]) -> list[int]:
         """Put the tokenizer's BOS before a text that lacks it. A chat template writes its own."""
-        return ids if ids[: len(self._start_ids)] == self._start_ids else self._start_ids + ids
+        return ids if _starts_with(ids, self._start_ids) else self._start_ids + ids
 
     @functools.cached_property
     def _template(self) -> ChatTemplate:
@@ -187,7 +208,7 @@ class Encoder:
         """The first added token that the template writes behind an answer, if there is any."""
         if not self._config.chat_template:
             return None
-        messages = [{"role": "user", "content": "How many?"}, {"role": "assistant", "content": _PROBE_ANSWER}]
+        messages = [{"role": "user", "content": _PROBE_QUESTION}, {"role": "assistant", "content": _PROBE_ANSWER}]
         try:
             _, answer, ending = self._template.render(messages, starts_answer=False).rpartition(_PROBE_ANSWER)
         except ChatRefusedError as error:
@@ -236,6 +257,10 @@ def _load_tokenizer(path: Path) -> tokenizers.Tokenizer:
     remove_marks = tokenizers.normalizers.Replace(_QUOTE_MARK, "")
     tokenizer.normalizer = tokenizers.normalizers.Sequence([remove_marks, *own_normalizers])
     return tokenizer
+
+
+def _starts_with(ids: list[int], start: list[int]) -> bool:
+    return ids[: len(start)] == start
 
 
 def _check_has_no_quote_mark(text: str) -> None:

@@ -24,6 +24,11 @@ class Message(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True):
     content: str
     name: str | None = None
     reasoning_content: str | None = None
+    # Chat APIs and tables write these keys as null in every message that lacks them.
+    tool_calls: None = None
+    tool_call_id: None = None
+    function_call: None = None
+    refusal: None = None
 
 
 class Sample(msgspec.Struct, omit_defaults=True):

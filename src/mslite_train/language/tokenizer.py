@@ -28,7 +28,7 @@ SAMPLES_FILE = "samples.jsonl"
 TOKENS_FILE = "tokens"
 _MAX_SECONDS = 24 * 3600  # The time grows with the data, and the child bounds that of the template itself.
 _ONE_THREAD = {"TOKENIZERS_PARALLELISM": "false", "OPENBLAS_NUM_THREADS": "1"}
-Task = Literal["encode_samples", "encode_prompt", "decode", "stop_ids"]
+Task = Literal["encode_samples", "encode_prompt", "decode", "stop_ids", "prompts_have_bos"]
 
 
 class Settings(msgspec.Struct):
@@ -100,6 +100,10 @@ class Tokenizer:
     def stop_ids(self) -> list[int]:
         """Return the tokens that end an answer. The first is the end of turn that training teaches."""
         return list(self._call("stop_ids"))
+
+    def prompts_have_bos(self) -> bool:
+        """Whether every prompt begins with the BOS that the tokenizer puts before a text."""
+        return bool(self._call("prompts_have_bos"))
 
     def _call(self, task: Task, *, timestamp: float | None = None, **arguments: Any) -> Any:
         settings = Settings(

@@ -49,6 +49,9 @@ def _run_task(encoder: Encoder, request: Request) -> object:
             return encoder.encode_prompt(request.prompt), encoder.stop_ids
     if request.task == "decode":
         return encoder.decode(request.ids)
+    if request.task == "prompts_have_bos":
+        with _errors_naming("A plain question"):
+            return encoder.prompts_have_bos()
     return encoder.stop_ids
 
 

@@ -1,7 +1,5 @@
 """Chat templates, masks, perplexity and greedy answers against transformers."""
 
-from unicodedata import normalize
-
 import numpy as np
 import pytest
 import torch
@@ -20,19 +18,21 @@ CHATS = [
 
 
 def expected_sequences(tokenizer, style, messages):
-    """Yield the ids and the labels. Only Qwen3's style needs a sequence for each answer."""
+    """Yield the ids and the labels. An answer begins a new sequence if its prompt does not continue the last one."""
     end_of_turn = tokenizer.convert_tokens_to_ids(END_OF_TURN[style])
-    labels = []
+    ids, labels = [], []
     for end, message in enumerate(messages, 1):
         if message["role"] == "assistant":
             prompt = tokenizer.apply_chat_template(messages[: end - 1], add_generation_prompt=True, tokenize=False)
-            ids = tokenizer.apply_chat_template(messages[:end])["input_ids"]
-            start = [tokenizer.decode(ids[:count]) for count in range(len(ids))].index(normalize("NFC", prompt))
-            ids = ids[: ids.index(end_of_turn, start) + 1]
-            labels += [-100] * (start - len(labels)) + ids[start:]
-            if style == "qwen3" or end == len(messages):
+            text = tokenizer.apply_chat_template(messages[:end], tokenize=False)
+            prompt_ids, answer_ids = tokenizer([prompt, text.removeprefix(prompt)], add_special_tokens=False).input_ids
+            answer_ids = answer_ids[: answer_ids.index(end_of_turn) + 1]
+            if prompt_ids[: len(ids)] != ids:
                 yield ids, labels
                 labels = []
+            ids = prompt_ids + answer_ids
+            labels += [-100] * (len(prompt_ids) - len(labels)) + answer_ids
+    yield ids, labels
 
 
 @pytest.mark.parametrize("style", TEMPLATES)
@@ -51,9 +51,9 @@ def test_perplexity_and_greedy_answer(tmp_path, monkeypatch):
     reference = hf.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     losses, counts = [], []
     for sample in CHATS:
-        ((ids, labels),) = expected_sequences(tokenizer, "llama3", sample["messages"])
-        losses.append(reference(torch.tensor([ids]), labels=torch.tensor([labels])).loss.item())
-        counts.append(len(labels) - labels.count(-100))
+        for ids, labels in expected_sequences(tokenizer, "llama3", sample["messages"]):
+            losses.append(reference(torch.tensor([ids]), labels=torch.tensor([labels])).loss.item())
+            counts.append(len(labels) - labels.count(-100))
     loss = np.average(losses, weights=counts)
     prompt = tokenizer.apply_chat_template(CHATS[0]["messages"][:1], add_generation_prompt=True, return_tensors="pt")
     stop_ids = tokenizer.convert_tokens_to_ids(["<|eot_id|>", "<eos>"])

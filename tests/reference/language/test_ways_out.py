@@ -9,6 +9,7 @@ import peft
 import pytest
 import torch
 import transformers
+from language.chats import chat, write_chat_folder
 from language.folders import CHAT_TEMPLATE, write_folder
 from language.tokenizer_kinds import AWKWARD_TEXT, KINDS, VOCAB_SIZE, write_tokenizer
 
@@ -86,6 +87,18 @@ def test_llama_cpp_gives_the_tokens_of_tokenizers(tmp_path, kind):
     (tmp_path / "text").write_bytes(text.encode())
     output = run("llama-tokenize", "-m", tmp_path / "model.gguf", "-f", tmp_path / "text", "--ids", "--no-escape")
     assert json.loads(output) == tokenizer.encode(text).ids
+
+
+@pytest.mark.parametrize("start", ["", "{{ bos_token }}"])
+def test_llama_cpp_prompts_with_the_tokens_of_training(tmp_path, start):
+    """The tokenizer puts BOS before a text, and the template may not."""
+    folder = write_chat_folder(tmp_path / "base", start + CHAT_TEMPLATE)
+    writers.export(open_model(folder, None, 4), find_model(folder), tmp_path / "model.gguf")
+    options = "--jinja", "--single-turn", "-n", 1, "-t", 1, "-c", 256, "--prompt-cache", tmp_path / "state"
+    run("llama-completion", "-m", tmp_path / "model.gguf", "-p", "When?", *options)
+    state = np.fromfile(tmp_path / "state", np.int32)  # A magic number, a version, the count of tokens, and those.
+    ids, is_counted = Tokenizer(folder).encode_samples([chat("When?", "At dawn.")]).sequence(0)
+    assert state[3 : 3 + state[2]].tolist() == ids[~is_counted].tolist()[:-1]  # It is saved before the last one.
 
 
 @pytest.mark.parametrize("case", CASES)

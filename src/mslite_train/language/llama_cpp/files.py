@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import tempfile
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import gguf
@@ -54,8 +55,12 @@ def _model_writer(folder: Folder) -> gguf.GGUFWriter:
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     architecture.add_architecture_keys(writer, folder.config)
-    stop_ids = Tokenizer(folder.path).stop_ids()  # This also refuses a damaged tokenizer.
+    tokenizer = Tokenizer(folder.path)
+    stop_ids = tokenizer.stop_ids()  # This also refuses a damaged tokenizer.
     vocabulary = read_vocabulary(folder.path, folder.config.vocab_size)
+    if vocabulary.first_id is not None and not tokenizer.prompts_have_bos():
+        # llama.cpp would put it before a chat too, and training has seen only what the template writes.
+        vocabulary = replace(vocabulary, first_id=None)
     _add_vocabulary(writer, vocabulary)
     _add_chat_keys(writer, folder, vocabulary, stop_ids)
     return writer
