@@ -98,6 +98,10 @@ def test_the_command_checks_first_and_loses_no_adapter(folder, capsys, monkeypat
     for flags in ["--export", "missing/tuned.gguf"], ["--export", "tuned.onnx"], ["--adapter", "chats.jsonl"]:
         assert lora(folder, "chats.jsonl", *flags) == 1
         assert flags[1] in capsys.readouterr().err
+    assert lora(folder, "chats.jsonl", "--export", "tuned", "--adapter", "tuned/adapter") == 1
+    assert "tuned/adapter is inside tuned" in capsys.readouterr().err
+    assert lora(folder, "--lr", 0.02, "--export", "tuned") == 1  # It would write the base under that name.
+    assert "nothing to train on" in capsys.readouterr().err
     assert os.listdir() == ["chats.jsonl"]
     assert lora(folder, "chats.jsonl", "--epochs", 1, "--export", "tuned") == 1
     assert "The adapter is in adapter," in capsys.readouterr().err

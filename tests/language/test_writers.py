@@ -92,6 +92,7 @@ def test_nothing_but_an_earlier_export_is_written_over(tmp_path, base, model, mo
         (writers.export, "other", "not those of an earlier export"),
         (writers.export, "notes/list", "is a file"),
         (writers.export, "tuned.onnx", "ends in .onnx"),
+        (writers.save_adapter, "adapter.safetensors", "ends in .safetensors"),
         (writers.save_adapter, "base", "base model's folder"),
         (writers.save_adapter, "other", "holds a model"),
     ]:

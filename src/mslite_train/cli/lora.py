@@ -116,7 +116,9 @@ def _check_flags(options: argparse.Namespace) -> None:
     if options.epochs is not None:
         check_integer("--epochs", options.epochs, 0)
     has_other_task = options.export or options.adapter or options.prompt or options.validation
-    if not options.data and (options.epochs or not has_other_task):
+    training_settings = options.learning_rate, options.cosine, options.accumulate
+    means_to_train = options.epochs or options.no_shuffle or any(value is not None for value in training_settings)
+    if not options.data and (means_to_train or not has_other_task):
         raise InputError("There is nothing to train on. Pass DATA, a file of chats.")
     if options.checkpoint and (not options.data or options.epochs == 0):
         raise InputError("--checkpoint is read only by its own run. Repeat that run's DATA and flags.")

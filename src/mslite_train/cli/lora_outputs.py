@@ -6,9 +6,10 @@ import argparse
 import itertools
 import os
 from collections.abc import Callable
+from pathlib import Path
 
 from mslite_train.cli.common import check_distinct_paths, print_diagnostic
-from mslite_train.errors import Error
+from mslite_train.errors import Error, InputError
 from mslite_train.language import writers
 from mslite_train.language.base_model import BaseModel
 from mslite_train.language.model import LanguageModel
@@ -25,6 +26,10 @@ class LoraOutputs:
         paths = [*options.adapter, *options.export, options.checkpoint]
         check_distinct_paths(paths, [options.data, options.validation])
         check_distinct_paths(options.export, [options.load_adapter])
+        for export, path in itertools.product(options.export, filter(None, paths)):
+            # It would be written first, and the folder would then no longer be empty.
+            if Path(os.path.realpath(export)) in Path(os.path.realpath(path)).parents:
+                raise InputError(f"{path} is inside {export}, which is for the merged model alone. Put it elsewhere.")
         for path in options.adapter:
             writers.check_adapter(self._base, path)
         for path in options.export:

@@ -69,11 +69,6 @@ def _check_export_path(base: BaseModel, path: PathLike) -> None:
     _check_destination(base, path)
     if _is_gguf(path):
         return
-    if suffix_of(path)[:1].isalpha() and not os.path.isdir(path):  # A name such as qwen2.5-tuned has no suffix.
-        raise InputError(
-            f"{path_of(path)} ends in .{suffix_of(path)}, and a language model is exported as .gguf, or as a "
-            "Hugging Face folder under a name with no suffix."
-        )
     merged_folder.check_replaceable(Path(path_of(path)))
 
 
@@ -87,6 +82,11 @@ def _check_destination(base: BaseModel, path: PathLike) -> None:
     if _is_gguf(path):
         check_writable(path)
         return
+    if suffix_of(path)[:1].isalpha() and not os.path.lexists(path):  # A name such as qwen2.5-tuned has no suffix.
+        raise InputError(
+            f"{path_of(path)} ends in .{suffix_of(path)}, and a language model or its adapter is written as .gguf, "
+            "or as a folder under a name with no suffix."
+        )
     if target.is_relative_to(os.path.realpath(base.folder)):
         raise InputError(f"{path_of(path)} is the base model's folder, or inside it. Choose a place outside of it.")
     existing = next(folder for folder in (target, *target.parents) if folder.exists())
