@@ -1,6 +1,7 @@
 """The guide on the real model: from its name to llama.cpp's answers, without PyTorch and within 450 MiB."""
 
 import os
+import re
 from pathlib import Path
 
 from guides import follow
@@ -28,8 +29,10 @@ def test_the_guide(tmp_path, monkeypatch, capfd):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     follow("docs/language-models.md")["lm"].close()
     output = capfd.readouterr().out
-    assert "The vents open at 27 degrees. [end of text]" in output  # From the merged file.
-    assert "The spare key is under the blue pot. [end of text]" in output  # From the adapter.
+    # llama.cpp may exit before its logging thread has written the last mark, so nothing need follow an answer.
+    for answer in "The vents open at 27 degrees.", "The spare key is under the blue pot.":  # Merged, and the adapter.
+        assert answer in output
+        assert not re.search(re.escape(answer) + r" (?!\[end of text\])", output)
     assert "Ingrid waters the figs." in output
     assert 200 < max(map(int, Path("peaks").read_text().split())) <= 450
     assert len(list(Path("cache/mslite-train").glob("*.ms"))) == 1
