@@ -67,6 +67,7 @@ def open_ours(setup, **options):
 
 
 def open_peft(setup):
+    sys.modules["torchvision"] = None  # transformers would import it, and PyPI's fails beside a CPU build of PyTorch.
     import peft
     import torch
     import transformers
