@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 # By default a run shows about _SAMPLES_SEEN samples, in at most _USUAL_EPOCHS unless that gives fewer than _MIN_STEPS.
 _SAMPLES_SEEN = 1000
-_USUAL_EPOCHS = 12
+_USUAL_EPOCHS = 8
 _MIN_STEPS = 100
 _WARMUP_SHARE = 0.05
 

@@ -27,9 +27,7 @@ def test_the_guide(tmp_path, monkeypatch, capfd):
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"), prepend=os.pathsep)
     monkeypatch.setenv("HF_HOME", constants.HF_HOME)  # It would move with the next one.
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    # For the sake of time, this takes two thirds of the default epochs, which teach all but the closest facts.
-    fewer_epochs = {"greenhouse.jsonl --export": "greenhouse.jsonl --epochs 8 --export"}
-    follow("docs/language-models.md", fewer_epochs)["lm"].close()
+    follow("docs/language-models.md")["lm"].close()
     output = capfd.readouterr().out
     # llama.cpp may exit before its logging thread has written the last mark, so nothing need follow an answer.
     for answer in "The vents open at 27 degrees.", "The spare key is under the blue pot.":  # Merged, and the adapter.
