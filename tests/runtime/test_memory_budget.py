@@ -2,6 +2,7 @@
 
 import math
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -242,3 +243,15 @@ print(added_by(lambda: (model.set_virtual_batch(2), model.step(x, y), model.step
 """
     (added,) = measure(code, mt.make_trainable(net, batch_size=4, optimizer=mt.Adam(1e-6)), tmp_path)
     assert added < 8 + 6  # The weights take 8 MiB, and with Adam's state 24.
+
+
+@recomputes
+def test_a_short_batch_gets_the_room_of_a_long_ones_output(tmp_path):
+    net = source("float[N, T, 8] x", "y = MatMul (x, head)", weights(head=(8, 40_000)))
+    (tmp_path / "net.ms").write_bytes(mt.make_trainable(net, batch_size=1, input_shapes={"x": (1, 256, 8)}))
+    with mt.TrainModel(tmp_path / "net.ms", memory_mb=100) as model:
+        resident_mib = []
+        for length in 256, 8:
+            model.step(np.ones((1, length, 8), np.float32), np.zeros((1, length), int))
+            resident_mib.append(int(re.search(r"VmRSS:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024)
+    assert resident_mib[0] - resident_mib[1] > 30  # The long batch's logits take 39 MiB.

@@ -9,12 +9,13 @@ from __future__ import annotations
 import contextlib
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 from mslite_train.capi.enums import Status
 from mslite_train.capi.model import MemoryUse
 from mslite_train.capi.runtime import runtime
+from mslite_train.capi.tensor import Tensor
 from mslite_train.errors import Error, Option, OutOfMemoryError
 from mslite_train.formats.msfile.sizes import DynamicSizes, SizeChoice
 from mslite_train.runtime.memory_estimate import estimate_memory
@@ -28,6 +29,7 @@ MIB = 2**20
 _UNLIMITED = 2**62
 _FLOAT_BYTES = 4
 _ACCUMULATION_MARGIN = MIB // 2  # For the further nodes of a graph that accumulates, and its other layout.
+_NEGLIGIBLE_SHARE = 0.02  # Of a budget.
 _SHARE_OF_FREE_MEMORY = 0.9  # The rest is left for the batches, and for what else the program allocates.
 _ADDRESS_SPACE_PER_THREAD = 72 * MIB  # A further thread's stack, and the heap that glibc reserves for it.
 _NO_RECOMPUTATION = "Only the bundled runtime's tuned plan, without callbacks, recomputes activations to save memory."
@@ -72,6 +74,12 @@ class MemoryBudget:
         if self._can_plan and self._held_bytes() > self._size:
             for other in self._others(session):
                 other.release_memory()
+
+    def must_reclaim(self, outputs: Iterable[Tensor]) -> bool:
+        """Whether a change of size has to give these outputs' memory back, for the next plan to stay in the budget."""
+        if self._chosen_size is None:
+            return bool(self.preferred_size)
+        return sum(tensor.view().nbytes for tensor in outputs) > self._chosen_size * _NEGLIGIBLE_SHARE
 
     def make_room(self, size: int) -> None:
         """Have the sessions free what they can, unless the budget has that many bytes to spare."""

@@ -244,7 +244,7 @@ class Session:
         if (self.sized or sizes.full).key == choice.key:
             self.sized = sized
             return
-        if self._budget.preferred_size and self.held.arena:
+        if self.held.arena and self._budget.must_reclaim(self.predictions):
             # An output's buffer never shrinks, and a plan for smaller sizes counts only the part that it uses.
             for tensor in self.predictions:
                 memory.discard_pages(tensor.view())
