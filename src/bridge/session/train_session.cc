@@ -180,6 +180,7 @@ MSBridgeMemory TrainSession::PlanWithin(size_t budget, bool has_hooks) {
 
 void TrainSession::ReleaseMemory() {
   bound_layout_ = nullptr;
+  saved_plans_.clear();
   arena_ = {};
   kernel_context_.workspace = {};
   pool_.ReleaseMemory();

@@ -244,11 +244,11 @@ class Session:
         if (self.sized or sizes.full).key == choice.key:
             self.sized = sized
             return
-        if self.held.arena and self._budget.must_reclaim(self.predictions):
+        must_reclaim = self.held.arena and self._budget.must_reclaim(self.predictions)
+        if must_reclaim:
             # An output's buffer never shrinks, and a plan for smaller sizes counts only the part that it uses.
             for tensor in self.predictions:
                 memory.discard_pages(tensor.view())
-            self.release_memory()
         inputs = self._batch_inputs
         arguments = self._arguments_for(sizes, choice, inputs)
         # This equals no real sizes, so that after a failure the next call resizes again.
@@ -257,6 +257,8 @@ class Session:
         self.native.resize_training(arguments)
         self.inputs = [tensor.view() for tensor in inputs]
         self.sized = sized
+        if must_reclaim:
+            self.release_memory()  # This includes the plan for the former sizes.
 
     def _arguments_for(
         self, sizes: DynamicSizes, choice: SizeChoice, inputs: Iterable[capi.Tensor]

@@ -113,7 +113,7 @@ typedef struct MSBridgeMemory {
 // plan fits, `memory` describes the smallest, and a run uses that. A run with callbacks cannot save memory.
 MSStatus MSBridgePlanMemory(MSModelHandle model, size_t budget, bool with_callbacks, MSBridgeMemory *memory);
 
-// Frees the arena and the workspace of a training model until its next run.
+// Frees the arena and the workspace of a training model until its next run, and its plans for other sizes.
 MSStatus MSBridgeReleaseMemory(MSModelHandle model);
 
 // Lets a tuned train mode keep each sample's part of the features that were listed as composites, in at most this many
