@@ -124,6 +124,17 @@ def flag_of(attribute: str) -> str:
     return "--" + attribute.replace("_", "-")
 
 
+def unused_path(stem: str, suffix: str = "", reserved: Iterable[str] = ()) -> str:
+    """Return the first of STEM, STEM-2, STEM-3 and so on, with the suffix, that neither exists nor is `reserved`."""
+    taken = set(map(os.path.realpath, reserved))
+    path = stem + suffix
+    number = 1
+    while os.path.lexists(path) or os.path.realpath(path) in taken:
+        number += 1
+        path = f"{stem}-{number}{suffix}"
+    return path
+
+
 def with_options(options: argparse.Namespace, **changes: Any) -> argparse.Namespace:
     return argparse.Namespace(**vars(options) | changes)
 

@@ -65,6 +65,12 @@ def fill_in(
         options.seed = 0
 
 
+def schedule_of(peak_rate: float, steps: int, warmup_steps: int, *, decays: bool) -> schedules.Schedule | float:
+    """Return the schedule of a run of so many steps that warms up and then, if it `decays`, follows a cosine."""
+    after_warmup = schedules.cosine(peak_rate, steps=max(steps - warmup_steps, 1)) if decays else peak_rate
+    return schedules.warmup(after_warmup, steps=warmup_steps) if warmup_steps else after_warmup
+
+
 class RunSchedule:
     """The schedule of --warmup and --cosine, which rises to the model's learning rate and falls from it.
 
@@ -78,10 +84,8 @@ class RunSchedule:
         self.set_steps_per_epoch(_steps_per_epoch(options, model, samples))
 
     def set_steps_per_epoch(self, steps: int) -> None:
-        peak_rate, warmup_steps = self._peak_rate, self._warmup_steps
-        decay_steps = max(self._options.epochs * steps - warmup_steps, 1)
-        after_warmup = schedules.cosine(peak_rate, steps=decay_steps) if self._options.cosine else peak_rate
-        schedule = schedules.warmup(after_warmup, steps=warmup_steps) if warmup_steps else after_warmup
+        total_steps = self._options.epochs * steps
+        schedule = schedule_of(self._peak_rate, total_steps, self._warmup_steps, decays=bool(self._options.cosine))
         self._schedule = schedules.as_schedule("--warmup", schedule)
 
     def __call__(self, step: int) -> float:

@@ -15,7 +15,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from mslite_train.api.train_model import TrainModel
-from mslite_train.cli.common import check_distinct_paths, print_diagnostic
+from mslite_train.cli.common import check_distinct_paths, print_diagnostic, unused_path
 from mslite_train.cli.export_options import format_of
 from mslite_train.cli.fit_export import FitExport
 from mslite_train.cli.fit_model import is_auto
@@ -56,7 +56,7 @@ class FitOutputs:
             self.check_paths()
 
     def _default_path(self) -> str:
-        return _unused_path(_WORKING_FOLDER, f"{self._stem}.trained")
+        return unused_path(os.path.join(_WORKING_FOLDER, f"{self._stem}.trained"), ".ms")
 
     def check_paths(self) -> None:
         """Check that each file has a valid suffix, can be written, and would not replace an input."""
@@ -130,7 +130,7 @@ class FitOutputs:
             folders.insert(0, os.path.dirname(intended_path))
         last_error: BaseException | None = None
         for folder in dict.fromkeys(folders):
-            path = _unused_path(folder, f"{self._stem}.{state}")
+            path = unused_path(os.path.join(folder, f"{self._stem}.{state}"), ".ms")
             try:
                 model.save(path)
             except (OSError, Error, MemoryError) as error:
@@ -161,13 +161,3 @@ def _check_disk_space(sizes: dict[str, int]) -> None:
         bytes_by_disk[disk] += size
         if shutil.disk_usage(folder).free < bytes_by_disk[disk]:
             raise OSError(errno.ENOSPC, f"{os.strerror(errno.ENOSPC)} for {bytes_by_disk[disk]} bytes", path)
-
-
-def _unused_path(folder: str, stem: str) -> str:
-    """Return the first of STEM.ms, STEM-2.ms, STEM-3.ms and so on that the folder does not have."""
-    path = os.path.join(folder, f"{stem}.ms")
-    number = 1
-    while os.path.lexists(path):
-        number += 1
-        path = os.path.join(folder, f"{stem}-{number}.ms")
-    return path

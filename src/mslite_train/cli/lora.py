@@ -146,8 +146,8 @@ def _train_and_write(
     options: argparse.Namespace, model: LanguageModel, training: Tokens, validation: Tokens | None, outputs: LoraOutputs
 ) -> dict[str, float]:
     """Return the last epoch's losses and perplexities. However the run ends, what it has learned is saved."""
+    from mslite_train.cli.fit_defaults import schedule_of
     from mslite_train.language.model import DEFAULT_LEARNING_RATE
-    from mslite_train.training import schedules
     from mslite_train.training.callbacks import Observer
 
     steps_per_epoch = math.ceil(len(training) / options.batch_size)
@@ -155,9 +155,8 @@ def _train_and_write(
     schedule = None
     if options.cosine is not False and options.learning_rate != 0:  # Without a schedule, fit refuses a rate of 0.
         steps = epochs * steps_per_epoch
-        warmup_steps = math.ceil(steps * _WARMUP_SHARE)
-        decay = schedules.cosine(options.learning_rate or DEFAULT_LEARNING_RATE, steps=max(steps - warmup_steps, 1))
-        schedule = schedules.warmup(decay, steps=warmup_steps)
+        peak_rate = options.learning_rate or DEFAULT_LEARNING_RATE
+        schedule = schedule_of(peak_rate, steps, math.ceil(steps * _WARMUP_SHARE), decays=True)
 
     stopper = SignalStopper()
     with stopper.defer_signals():

@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from mslite_train.cli.common import check_distinct_paths, print_diagnostic
+from mslite_train.cli.common import check_distinct_paths, print_diagnostic, unused_path
 from mslite_train.errors import Error, InputError
 from mslite_train.language import writers
 from mslite_train.language.base_model import BaseModel
@@ -61,12 +61,9 @@ class LoraOutputs:
     def save_in_new_folder(self, model: LanguageModel, name: str) -> None:
         """Save the adapter under a name that is not in use, in the first place where that works, and say where."""
         outputs = [*self._options.adapter, *self._options.export]
-        reserved = set(map(os.path.realpath, outputs))
         last_error: Exception | None = None
         for parent in dict.fromkeys(["", *(os.path.dirname(path.rstrip("/")) for path in outputs), folder_on_disk()]):
-            names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
-            paths = (os.path.join(parent, candidate) for candidate in names)
-            path = next(path for path in paths if not os.path.lexists(path) and os.path.realpath(path) not in reserved)
+            path = unused_path(os.path.join(parent, name), reserved=outputs)
             try:
                 model.save_adapter(path)
             except (OSError, Error, MemoryError) as error:

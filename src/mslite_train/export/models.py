@@ -62,8 +62,7 @@ class TrainedModel:
         return native_export.export_inference_model(self._trainer, quantize=quantize, outputs=options.outputs)
 
     def release_memory(self) -> None:
-        if self._trainer.extensions.can_plan_memory:
-            self._trainer.session.release_memory()
+        self._trainer.release_activations()
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import numpy as np
 
 from mslite_train.language.tokenizer import Tokens
 from mslite_train.runtime.arrays import Array
+from mslite_train.training.batching.data import shuffler_of
 
 _IGNORED_LABEL = -100
 
@@ -38,8 +39,7 @@ class Batches:
         order = np.arange(len(lengths))
         starts = np.arange(0, len(lengths), self.batch_size)
         if self._seed is not None:
-            # RandomState, unlike Generator, promises the same order in every version of NumPy.
-            generator = np.random.RandomState([self._seed % 2**32, self._seed >> 32, self._epoch])
+            generator = shuffler_of(self._seed, self._epoch)
             generator.shuffle(order)
             generator.shuffle(starts)
         order = order[np.argsort(lengths[order], kind="stable")]

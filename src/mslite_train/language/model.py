@@ -12,7 +12,6 @@ import numpy as np
 
 from mslite_train.api.train_model import TrainModel, trainer_of
 from mslite_train.arguments import check_flag, check_integer
-from mslite_train.compiler.frontends.huggingface.config import read_config
 from mslite_train.compiler.lora import ALL_LINEAR, LoRA
 from mslite_train.compiler.optimizers import SGD, Adam
 from mslite_train.errors import DivergenceError, InputTypeError, ModelError
@@ -87,7 +86,7 @@ class LanguageModel:
             self._base = name_or_folder if isinstance(name_or_folder, BaseModel) else find_model(name_or_folder)
             self._tokenizer = Tokenizer(self._base.folder, options.max_length)
             self._model = open_training_model(self._base.folder, options, open_file)
-            trainer_of(self._model).prefer_memory(preferred_step_bytes(read_config(self._base.folder), options))
+            trainer_of(self._model).prefer_memory(preferred_step_bytes(self._base.contents.config, options))
         self._model.learning_rate = optimizer.learning_rate
 
     def __enter__(self) -> LanguageModel:

@@ -52,8 +52,7 @@ def export(model: TrainModel, base: BaseModel, path: PathLike) -> None:
     _check_export_path(base, path)
     trainer = trainer_of(model)
     with trainer.locked(reads_base=False):
-        if trainer.extensions.can_plan_memory:  # A large vocabulary needs the room that the activations have.
-            trainer.session.release_memory()
+        trainer.release_activations()  # A large vocabulary needs their room.
     changes = changes_of(trainer)
     if _is_gguf(path):
         gguf_files.write_model(path, base.contents, changes)

@@ -279,6 +279,11 @@ class Trainer:
         self.session.set_mode(train=True)
         return self._budget.expect(self.session, None).total
 
+    def release_activations(self) -> None:
+        """Free the last run's activations, if the runtime can."""
+        if self.extensions.can_plan_memory:
+            self.session.release_memory()
+
     def prefer_memory(self, size_in_bytes: int) -> None:
         """Have steps recompute activations to stay within that size, even if more is free. `memory_mb` overrides it."""
         if self._options.is_tuned:

@@ -132,8 +132,7 @@ class Arrays:
             order = np.arange(self.indices.start, self.indices.stop, dtype=dtype)
         else:
             order = self.indices.astype(dtype)
-        # RandomState, unlike Generator, promises the same order in every version of NumPy. It takes 32-bit words.
-        np.random.RandomState([seed % 2**32, seed >> 32, epoch]).shuffle(order)
+        shuffler_of(seed, epoch).shuffle(order)
         return order
 
     def split(self, share: float) -> tuple[Arrays, Arrays]:
@@ -166,6 +165,11 @@ class Arrays:
         total = next(len(array) for feed, array in zip(self.feeds, self.arrays, strict=True) if feed.is_batched)
         training, held_out = split_off_last(total, self.validation_split)
         return replace(self, indices=training), replace(self, indices=held_out)
+
+
+def shuffler_of(seed: int, epoch: int) -> np.random.RandomState:
+    """RandomState, unlike Generator, promises the same order in every version of NumPy. It takes 32-bit words."""
+    return np.random.RandomState([seed % 2**32, seed >> 32, epoch])
 
 
 def _is_feature(feed: Feed) -> bool:
