@@ -54,6 +54,16 @@ def test_a_new_class_with_some_of_the_old_ones_is_warned_of(run, command):
     assert "no samples of 'bee', 'cat', so the model would forget" in err
 
 
+def test_a_mistyped_memory_does_not_leave_a_new_class_to_train_alone(run, command):
+    write_table("today.csv", [3], 5)
+    before = Path("net.ms").read_bytes()
+    status, _, err = command("fit net.ms today.csv --replay typo.npz -o net.ms")
+    assert status
+    assert "Neither the data nor the replay memory typo.npz" in err
+    assert Path("net.ms").read_bytes() == before
+    assert not Path("typo.npz").exists()
+
+
 def test_a_bad_day_changes_no_file(run):
     write_table("today.csv", [0, 1], 20, labels=[1, 0])
     before = Path("net.ms").read_bytes(), Path("m.npz").read_bytes()

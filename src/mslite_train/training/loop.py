@@ -72,7 +72,7 @@ def fit(trainer: Trainer, plan: Plan) -> History:
             replay = resources.enter_context(open_replay(plan.replay, trainer.file, plan.data, plan.validation))
             start = replace(start, plan=replace(start.plan, data=replay.mixed_data()))
             if not start.plan.is_finished(start.record):
-                replay.warn_of_missing_classes()
+                replay.check_classes_train()
         run = _Run(trainer, start, display)
         for on_data in plan.hooks.on_data:
             on_data(start.plan.data, start.plan.validation)

@@ -200,16 +200,20 @@ class ReplayRun:
 
     # Training
 
-    def warn_of_missing_classes(self) -> None:
+    def check_classes_train(self) -> None:
+        """Refuse one class alone, as a mistyped memory's path would give. With more, warn of those that are missing."""
         present = {*self._recalled, *np.unique(self._own_classes).tolist()}
         missing = [entry.name or str(entry.number) for entry in self._classes if entry.number not in present]
-        if missing:
-            warnings.warn(
-                f"Neither the data nor the replay memory {self._path} has a sample to train on of the classes "
-                f"{format_items(missing, _MAX_LISTED_CLASSES)}, so the model forgets what it knows of them. "
-                f"Fill the memory first, with {Option.REPLAY} in the call that has their samples.",
-                stacklevel=4,  # That is the user's call of fit.
-            )
+        if not missing:
+            return
+        problem = (
+            f"Neither the data nor the replay memory {self._path} has a sample to train on of the classes "
+            f"{format_items(missing, _MAX_LISTED_CLASSES)}, so the model forgets what it knows of them. "
+            f"Fill the memory first, with {Option.REPLAY} in the call that has their samples."
+        )
+        if len(present - {_NO_CLASS}) == 1:
+            raise InputError(problem)
+        warnings.warn(problem, stacklevel=4)  # That is the user's call of fit.
 
     def mixed_data(self) -> Arrays:
         """Return the data of an epoch: all samples, repeated until each class has as many as the largest."""
